@@ -55,7 +55,6 @@ class Record:
     evaluations: list[Evaluation] = field(default_factory=list)
     stray_calls: int = 0  # made by a sampler or guider that goes round the host's evaluation
     steps_finished: int = 0
-    dropped_steps: set[int] = field(default_factory=set)  # left out of the schedule that the sampler got
     cache: str | None = None
     threshold: float | None = None
     cache_bytes: int = 0

@@ -55,15 +55,8 @@ def _timeline(record: Record) -> list[dict[str, Any]]:
         # Up to the next evaluation, so that the sampler's own work is in the total.
         end = record.evaluations[index + 1].start if index + 1 < len(record.evaluations) else evaluation.end
         step = record.schedule.step_at(float(evaluation.sigma), evaluation.steps_finished)
-        while step in record.dropped_steps:
-            step -= 1
         by_step[step].append((evaluation, end.seconds_since(evaluation.start) if end else 0.0))
-    rows = {step: _step(step, record.schedule.sigmas[step], timed) for step, timed in by_step.items()}
-    for step in sorted(record.dropped_steps):
-        calls = rows[step - 1]["computed_calls"] + rows[step - 1]["skipped_calls"]
-        dropped = {"skipped_calls": calls, "reason": "left out of the sampler's schedule"}
-        rows[step] = _step(step, record.schedule.sigmas[step], []) | dropped
-    return [rows[step] for step in sorted(rows)]
+    return [_step(step, record.schedule.sigmas[step], by_step[step]) for step in sorted(by_step)]
 
 
 def _step(step: int, sigma: float, timed: list[tuple[Evaluation, float]]) -> dict[str, Any]:
@@ -75,7 +68,7 @@ def _step(step: int, sigma: float, timed: list[tuple[Evaluation, float]]) -> dic
         "seconds": sum(seconds for _, seconds in timed),
         "computed_calls": sum(evaluation.computed for evaluation in evaluations),
         "skipped_calls": sum(evaluation.skipped for evaluation in evaluations),
-        "reason": next((each.reason for each in sorted(evaluations, key=lambda each: not each.computed)), ""),
+        "reason": next((each for each in evaluations if each.computed), evaluations[0]).reason,
         "measure": max(filter(math.isfinite, measures), default=None),
     }
 

@@ -107,8 +107,8 @@ def chained(model):
 def own_forward(model):
     """Another pack's forward, which keeps its effect but calls no block patches."""
 
-    def forward(self, *args, transformer_options, **kwargs):
-        return 0.9 * type(self).forward_orig(self, *args, transformer_options={}, **kwargs)
+    def forward(self, *args, **_):
+        return 0.9 * type(self).forward_orig(self, *args[:8])
 
     transformer = model.model.diffusion_model
     transformer.forward_orig = forward.__get__(transformer)

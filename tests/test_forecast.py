@@ -57,17 +57,10 @@ def test_beats_plain_sampling_with_as_few_steps(model, options, gain):
     assert fidelity(reference, result) > fidelity(reference, run(model, FOUR, steps=10, **options)) + gain
 
 
-def test_brownian_samplers_get_only_the_planned_sigmas(model):
-    result = run(forecast(model), sampler="dpmpp_2m_sde")
-    planned = [step for step, letter in enumerate(pattern(result)) if letter == "C"]
-    assert len(planned) == 10
-    assert torch.equal(result, run(model, sampler="dpmpp_2m_sde", sigmas=sigmas(model)[[*planned, -1]]))
-
-
-@pytest.mark.parametrize("sampler", ["dpm_fast", "dpmpp_2m_cfg_pp"])
+@pytest.mark.parametrize("sampler", ["dpm_fast", "dpmpp_2m_cfg_pp", "euler_cfg_pp", "dpmpp_2m_sde"])
 def test_runs_in_full_where_nothing_helps(model, sampler):
-    result = run(forecast(model), sampler=sampler, steps=12)
-    assert torch.equal(result, run(model, sampler=sampler, steps=12))
+    result = run(forecast(model), sampler=sampler, steps=12, cfg=2)
+    assert torch.equal(result, run(model, sampler=sampler, steps=12, cfg=2))
     assert sampler in report(result)["why_no_skips"]
 
 

@@ -43,7 +43,8 @@ class Server:
         return requests.post(self.url + path, json=body, timeout=60)
 
     def queue(self, graph: Graph) -> str:
-        response = self.post("/prompt", {"prompt": graph})
+        # Without a client id, ComfyUI 0.16.3 leaves cached results out of the history.
+        response = self.post("/prompt", {"prompt": graph, "client_id": "flux-steep-tools"})
         if not response.ok or response.json()["node_errors"]:
             raise PromptError(response.text)
         return response.json()["prompt_id"]

@@ -26,7 +26,7 @@ from .tuning import NamedCalibration
 
 NAME = "Calibrate Cache"
 MIN_STEPS = 8
-CHECK_SEEDS = 2  # the last of the runs, and one more
+MAX_COST = 1.85  # in passes, against `runs` plain pictures; it decides how many seeds check the fit
 
 Sampling = Callable[[ModelPatcher, int], Tensor]  # (model, run number) -> latent
 
@@ -69,7 +69,10 @@ def calibrate(model: ModelPatcher, job: Job, runs: int, name: str) -> tuple[Name
         raise ValueError(f"{NAME} cannot record a latent that joins video and audio; use Forecast Cache as it is.")
     model = without_features(model, forecast.NAME, teacache.NAME, PROGRESS)
     budgets = sorted({min(max(round(job.steps * share), 2), cap) for share, cap in ((0.22, 6), (0.3, 8), (0.36, 10))})
-    progress = comfy.utils.ProgressBar(job.steps * (runs - 1 + CHECK_SEEDS * (1 + 2 * len(budgets))))
+    # The last of the runs is the first to check on.
+    spare_passes = (MAX_COST * runs - (runs - 1)) * job.steps
+    seeds = min(max(int(spare_passes // (job.steps + 2 * sum(budgets))), 2), 4)
+    progress = comfy.utils.ProgressBar(job.steps * (runs - 1 + seeds * (1 + 2 * len(budgets))))
 
     def step_finished(*_: Any) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -91,9 +94,9 @@ def calibrate(model: ModelPatcher, job: Job, runs: int, name: str) -> tuple[Name
     fit, checks, verdict = None, [], recordings[0].why_no_products or "The sampler left steps out."
     if products := [each.products for each in recordings if each.products is not None]:
         fit = fit_forecast(recordings[0].latent_area, job.cfg, recordings[0].sigmas, products)
-        checks = _check(sample, model, fit, range(runs - 1, runs - 1 + CHECK_SEEDS), budgets)
+        checks = _check(sample, model, fit, range(runs - 1, runs - 1 + seeds), budgets)
         gain = mean(check["calibrated"] - check["default"] for check in checks)
-        verdict = f"On {CHECK_SEEDS} new seeds the fit {'gains' if gain > 0 else 'loses'} {abs(gain):.1f} dB."
+        verdict = f"On {seeds} new seeds the fit {'gains' if gain > 0 else 'loses'} {abs(gain):.1f} dB."
         fit = fit if gain > 0 else None
     calibration = Calibration(family_name(model), coefficients, fit)
     saved = NamedCalibration(store.write(calibration, name), calibration)

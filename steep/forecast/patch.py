@@ -3,24 +3,21 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 import comfy.model_sampling
 import numpy
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor
 
 from ..families import describe
 from ..run import Run, with_feature
 from ..samplers import Kind, kind_of, sampler_name, why_not_multistep_cfg_pp
 from .forecaster import Forecaster
-from .plan import place_passes, progress
+from .plan import place_passes
 from .prior import Prior
 
 NAME = "Forecast Cache"
-BROWNIAN_EPS = 0.25  # these samplers forget early errors, and the multistep ones want even steps
+MAX_CFG_PP = 1.5  # above this, repeating a pass does worse than fewer steps
 
 Tuner = Callable[[Run, Prior], Prior]
 
@@ -40,12 +37,6 @@ def with_forecast(model: ModelPatcher, full_steps: int, max_skips: int, tuner: T
             yield
             return
         sigmas = numpy.array(run.schedule.sigmas[:-1])
-        if kind is Kind.BROWNIAN:
-            plan = place_passes(progress(sigmas, BROWNIAN_EPS), full_steps, max_skips)
-            run.record.note(f"{sampler_name(run.sampler)} got only the planned sigmas; forecasts do not help it.")
-            run.wrap(WrappersMP.SAMPLER_SAMPLE, partial(_sample_planned_sigmas, run, plan))
-            yield
-            return
         holds = kind in (Kind.CFG_PP, Kind.FOREIGN)
         if holds:
             run.record.note(f"With {sampler_name(run.sampler)}, skipped steps repeat the last pass; euler gets closer.")
@@ -81,24 +72,8 @@ def why_in_full(run: Run, full_steps: int) -> str | None:
         return f"The sampler {name} chooses its own steps; use another, such as euler."
     if kind is Kind.MULTISTEP_CFG_PP:
         return why_not_multistep_cfg_pp(run.sampler)
+    if kind is Kind.CFG_PP and run.guider.cfg > MAX_CFG_PP:
+        return f"Skipped steps spoil the picture with {name} above cfg {MAX_CFG_PP}; lower cfg or use euler."
+    if kind is Kind.BROWNIAN:
+        return f"With {name}, fewer steps get as close as forecasts do; lower the sampler's steps, or use dpmpp_2m."
     return None
-
-
-def _sample_planned_sigmas(
-    run: Run,
-    plan: list[int],
-    executor: WrapperExecutor,
-    guider: Any,
-    sigmas: Tensor,
-    extra_args: dict[str, Any],
-    callback: Callable[..., None],
-    *args: Any,
-) -> Tensor:
-    def on_step(index: int, denoised: Tensor, x: Tensor, total: int) -> None:
-        callback(plan[index], denoised, x, run.schedule.steps)
-
-    run.record.dropped_steps = set(range(run.schedule.steps)) - set(plan)
-    samples = executor(guider, sigmas[[*plan, -1]], extra_args, on_step, *args)
-    for evaluation in run.record.evaluations:
-        evaluation.reason = "planned pass"
-    return samples

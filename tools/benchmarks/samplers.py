@@ -36,6 +36,7 @@ def cases(picture: torch.Tensor) -> list[tuple[str, str, dict[str, Any]]]:
 
 def main() -> None:
     from flux_steep.steep.compare import psnr
+    from flux_steep.steep.run import report_for
 
     parser = argparse.ArgumentParser("python -m tools benchmark-samplers", description=__doc__)
     parser.add_argument("--model", choices=NAMES, default=NAMES[0])
@@ -57,11 +58,13 @@ def main() -> None:
             continue
         rows.append([kind, f"`{name}`"])
         for cfg in options.cfg:
-            reference, ours, fewer = (
-                small.decode(sample(model, *prompts, steps=steps, cfg=cfg, **settings))
+            latents = [
+                sample(model, *prompts, steps=steps, cfg=cfg, **settings)
                 for model, steps in ((plain, options.steps), (cached, options.steps), (plain, 10))
-            )
-            rows[-1].append(f"{psnr(reference, ours):.1f} / {psnr(reference, fewer):.1f}")
+            ]
+            reference, ours, fewer = map(small.decode, latents)
+            result = f"{psnr(reference, ours):.1f}" if report_for(latents[1])["skipped_calls"] else "in full"
+            rows[-1].append(f"{result} / {psnr(reference, fewer):.1f}")
     print(f"PSNR in dB on {options.model}: Forecast Cache at 10 of {options.steps} steps / 10 plain steps\n")
     print(markdown_table(["Class", "Sampler", *(f"cfg {cfg:g}" for cfg in options.cfg)], rows))
 
