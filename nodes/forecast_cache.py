@@ -28,6 +28,7 @@ class ForecastCache(io.ComfyNode):
             ],
             outputs=[io.Model.Output(tooltip="The model with the cache.")],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,  # or the host would reuse a result that reports to another node's panel
         )
 
     @classmethod

@@ -178,6 +178,14 @@ def test_a_long_run_shows_progress_and_draws_a_handful_of_elements(page):
     assert {"Step 1 of 500: computed", "Step 499 of 500: skipped"} <= set(page.evaluate("texts"))
 
 
+@pytest.mark.parametrize("cache", [forecast(full_steps=9), teacache(threshold=0.7)], ids=["forecast", "teacache"])
+def test_progress_reaches_its_node_after_another_workflow_used_the_same_settings(page, server, cache):
+    server.run(with_statistics(cache, seed=1))
+    load(page, with_statistics(cache, seed=2))
+    queue(page)
+    expect(panel(page, "x faster")).to_have_count(1)
+
+
 def test_says_why_nothing_was_skipped_and_sets_text_as_text(page):
     graph = with_statistics(forecast(calibration=["load", 0]), steps=4) | {
         "load": node("SteepLoadCalibration", name="a&amp;b")
