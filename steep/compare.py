@@ -8,7 +8,7 @@ from torch import Tensor
 
 IDENTICAL_DB = 100.0  # stands for infinity, which JSON lacks
 DIFFERENCE_GAIN = 8
-_WINDOW, _SPREAD = 11, 1.5
+_WINDOW, _SPREAD, _STRIP = 11, 1.5, 96
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,19 @@ def psnr(reference: Tensor, image: Tensor, peak: float = 1.0) -> float:
 
 def ssim(reference: Tensor, image: Tensor) -> float:
     """Of one picture, after Wang et al. (2004): a Gaussian window, averaged over places and channels."""
+    rows = len(image) - _WINDOW + 1
+    # In overlapping strips that fit the CPU's cache.
+    strips = (slice(top, top + _STRIP + _WINDOW - 1) for top in range(0, rows, _STRIP))
+    return sum(_similarity(reference[strip], image[strip]).mean((0, 2)).sum().item() for strip in strips) / rows
+
+
+def _similarity(reference: Tensor, image: Tensor) -> Tensor:
     x, y = reference.movedim(-1, 0), image.movedim(-1, 0)
     mean_x, mean_y, squares, product = _blur(torch.cat([x, y, x * x + y * y, x * y])).chunk(4)
     mean_squares, mean_product = mean_x**2 + mean_y**2, mean_x * mean_y
     brightness = (2 * mean_product + 0.01**2) / (mean_squares + 0.01**2)
     structure = (2 * (product - mean_product) + 0.03**2) / (squares - mean_squares + 0.03**2)
-    return (brightness * structure).mean().item()
+    return brightness * structure
 
 
 def _blur(planes: Tensor) -> Tensor:

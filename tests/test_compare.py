@@ -8,7 +8,7 @@ from support import noise
 
 @pytest.mark.parametrize("seed", range(5))
 def test_figures_agree_with_scikit_image(seed):
-    reference = noise(2, 20 + 9 * seed, 33, 3, seed=seed).cumsum(1).sigmoid()
+    reference = noise(2, 20 + 29 * seed, 33, 3, seed=seed).cumsum(1).sigmoid()
     image = (reference + 0.3**seed * noise(*reference.shape, seed=99)).clamp(0, 1)
     pairs = list(zip(reference.numpy(), image.numpy(), strict=True))
     options = {"data_range": 1, "channel_axis": -1, "gaussian_weights": True, "use_sample_covariance": False}
