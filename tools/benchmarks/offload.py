@@ -123,18 +123,18 @@ def picture_table(model: Any) -> str:
 
 
 def profile_table(model: Any) -> str:
-    profile = timed_run(patched(model, "SteepProfile"), steps=6).report["profile"]
-    plain = sorted(timed_run(model, steps=6, each_step=True).step_seconds)[2]
+    steps = 6 if ON_GPU else 1
+    profile = timed_run(patched(model, "SteepProfile"), steps).report["profile"]
     kinds = dict.fromkeys(row["kind"] for row in profile["rows"])
     rows = [[kind, f"{sum(row['share'] for row in profile['rows'] if row['kind'] == kind):.1%}"] for kind in kinds]
-    total = sum(row["seconds"] for row in profile["rows"])
-    return markdown_table([f"Profile: {total * 1e3:.1f} ms, against {plain * 1e3:.1f} ms unprofiled", "Share"], rows)
+    total, plain = sum(row["seconds"] for row in profile["rows"]), timed_run(model, steps).seconds / steps
+    return markdown_table([f"Profile at 1024x1024: {total:.3f} s, against {plain:.3f} s unprofiled", "Share"], rows)
 
 
 def main(model: Any = None) -> None:
     print(weights_table(), f"\nRandom-weight FLUX.1, {DTYPE}, {hardware()}", sep="\n", flush=True)
     model = model or (real_flux() if ON_GPU else real_flux(depth=1, depth_single_blocks=2))
-    for table in (profile_table, picture_table, modulation_table) if ON_GPU else (modulation_table,):
+    for table in (profile_table, picture_table, modulation_table) if ON_GPU else (modulation_table, profile_table):
         print(f"\n{table(model)}", flush=True)
 
 

@@ -63,7 +63,7 @@ def main() -> None:
         print(f"Small model, 28 steps, {hardware()}\n\n{markdown_table(['', *SIZES], rows)}\n")
         for size in (128, 400):
             plain, _ = fastest(server, lambda seed: with_statistics(seed=seed, size=size))  # noqa: B023
-            seconds, _ = fastest(server, lambda seed: small_calibration(seed=seed, size=size), 1)  # noqa: B023
+            seconds, _ = fastest(server, lambda seed: small_calibration(seed=seed, size=size), 2)  # noqa: B023
             print(
                 f"Calibrate Cache, {size // 8}x{size // 8} latent: {seconds:.2f} s, "
                 f"{seconds / plain / 6:.2f} times its 6 plain pictures"
