@@ -18,7 +18,10 @@ POSITIVE, OTHER, NEGATIVE = SMALL.prompt(40), SMALL.prompt(41), SMALL.empty_prom
 
 
 def load_small(dtype=torch.float32):
-    return comfy.sd.load_diffusion_model(str(SMALL.file), {"dtype": dtype})
+    model = comfy.sd.load_diffusion_model(str(SMALL.file), {"dtype": dtype})
+    if dtype == torch.bfloat16:
+        model.set_model_compute_dtype(dtype)  # on a CPU the host would compute in fp32
+    return model
 
 
 @functools.cache

@@ -49,7 +49,8 @@ def main() -> None:
     import comfy.sd
 
     small = SmallModel(options.model)
-    plain = comfy.sd.load_diffusion_model(str(small.file), {"dtype": torch.bfloat16 if options.bf16 else torch.float32})
+    plain = comfy.sd.load_diffusion_model(str(small.file))
+    plain.set_model_compute_dtype(torch.bfloat16 if options.bf16 else torch.float32)
     cached = host.call_node("SteepForecastCache", model=plain)[0]
     prompts = small.prompt(slice(REPORT_PROMPTS.start, REPORT_PROMPTS.stop)), small.empty_prompt()
     rows = []
