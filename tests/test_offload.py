@@ -8,6 +8,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from graph_parts import cfg_guider, controlled, guided, hooked, identity_patch, sigmas
 from packed_weights import load_packed
@@ -290,6 +291,18 @@ def test_as_the_second_model_of_a_guider(model, offload):
         return guided(node("DualModelGuider", **inputs), sigmas(model, 4))
 
     assert error(sampled(lora(load_small())), sampled(offload(lora(load_small())))) < ROUNDING
+
+
+def test_a_saved_model_holds_the_lora_in_every_layer(model, offload, tmp_path):
+    @torch.inference_mode()
+    def saved(model, name):
+        comfy.sd.save_checkpoint(str(tmp_path / name), model)
+        return load_file(tmp_path / name)
+
+    expected, offloaded = saved(lora(load_small()), "plain"), lora(offload(model))
+    for name in ("before a run", "after a run"):
+        torch.testing.assert_close(saved(offloaded, name), expected)
+        assert error(short(lora(load_small())), short(offloaded)) < ROUNDING
 
 
 def test_merging_sees_the_original_weights_after_a_run(model, offload):

@@ -38,7 +38,13 @@ class StandIn(nn.Module):
             vars(self)[name] = value
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.source.state_dict(*args, **kwargs)
+        source, in_run = self.source, "forward" in vars(self)
+        # Saving reads the loaded transformer's weights, and takes a stand-in's for merged with their LoRAs.
+        if not in_run and not source._modules and f"diffusion_model.{kwargs.get('prefix')}" == f"{self.path}.":
+            for patcher in comfy.model_management.loaded_models():
+                if patcher and patcher.model is self.owner():
+                    source = borrow(patcher, self.path, self.layer, torch.device("cpu"))
+        return source.state_dict(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Any:
         """A run overrides this. It is reached where a guider drives a second model by itself."""
