@@ -2,6 +2,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..steep.forecast.patch import Tuner, with_forecast
+from ..steep.forecast.plan import DEFAULT_FULL_STEPS
 from ..steep.progress import with_progress
 from .common import CATEGORY, MAX_STEPS, Calibration, max_skips_input
 
@@ -18,7 +19,7 @@ class ForecastCache(io.ComfyNode):
                 io.Model.Input("model", tooltip="Any flow model: Flux, Chroma, Qwen-Image, SD3.5, Wan and others."),
                 io.Int.Input(
                     "full_steps",
-                    default=10,
+                    default=DEFAULT_FULL_STEPS,
                     min=2,
                     max=MAX_STEPS,
                     tooltip="How many of the sampler's steps run the model. Fewer is faster; more is closer.",

@@ -21,7 +21,7 @@ def with_invariants(model: ModelPatcher) -> ModelPatcher:
 
 @contextmanager
 def _invariants(run: Run) -> Iterator[None]:
-    memory = _Memory(run)
+    memory = _Memory()
     run.wrap(WrappersMP.CALC_COND_BATCH, memory.note_conds)
     run.wrap(WrappersMP.APPLY_MODEL, memory.call_model)
     try:
@@ -35,8 +35,7 @@ def _invariants(run: Run) -> Iterator[None]:
 class _Memory:
     """Comparing inputs would make the host wait for the GPU, so this steps aside wherever they could differ."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self) -> None:
         self.batches: dict[Hashable, dict[str, Tensor]] = {}
         self.contents: dict[Hashable, list[Any]] = {}
         self.others_intervene = True

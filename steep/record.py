@@ -1,6 +1,7 @@
 """What happened in one sampling run."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -63,6 +64,10 @@ class Record:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sections: dict[str, Any] = field(default_factory=dict)  # other features' figures, ready for JSON
+
+    def held(self, tensors: Iterable[Tensor | None]) -> None:
+        """What the cache holds now; the record keeps the peak."""
+        self.cache_bytes = max(self.cache_bytes, sum(tensor.nbytes for tensor in tensors if tensor is not None))
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:

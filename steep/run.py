@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .clock import Stamp
+from .conds import Cond
 from .overrides import overriding
 from .record import Evaluation, Record, Schedule
 from .report import UNKNOWN_LATENT, Report, build_report, log_line
@@ -50,6 +51,10 @@ class Run:
     def wrap(self, kind: str, wrapper: Callable[..., Any]) -> None:
         """Add a host wrapper for this run only, inside all that are there already."""
         add_wrapper_with_key(kind, _RUN_KEY, wrapper, self.guider.model_options, is_model_options=True)
+
+    def conds(self) -> list[Cond]:
+        """Positive, negative and any others, in one list."""
+        return [cond for side in self.guider.conds.values() for cond in side or ()]
 
     def step_at(self, sigma: float) -> int:
         return self.schedule.step_at(sigma, self.record.steps_finished)

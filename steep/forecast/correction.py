@@ -30,9 +30,8 @@ class Corrector:
         self.forecast_sum: Tensor | None = None
         self.correction: Correction | None = None  # holds for all evaluations of its step
 
-    def tensors(self) -> list[Tensor]:
-        held = [self.forecast_sum, self.correction.error if self.correction else None]
-        return [*self.passes.values, *(tensor for tensor in held if tensor is not None)]
+    def tensors(self) -> list[Tensor | None]:
+        return [*self.passes.values, self.forecast_sum, self.correction.error if self.correction else None]
 
     def skipped(self, step: int, sigma: float, x: Tensor, denoised: Tensor) -> None:
         self.correction = None

@@ -112,8 +112,8 @@ class Forecaster:
         elif not self.holds:
             denoised = self._correct(moment, x, denoised)
         if moment.is_pass:
-            held = [tensor for history in self._histories() for tensor in history.values] + self.corrector.tensors()
-            self.run.record.cache_bytes = max(self.run.record.cache_bytes, sum(tensor.nbytes for tensor in held))
+            values = (value for history in self._histories() for value in history.values)
+            self.run.record.held([*values, *self.corrector.tensors()])
         return denoised
 
     def _correct(self, moment: _Moment, x: Tensor, denoised: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
+DEFAULT_FULL_STEPS = 10
+
 Floats = NDArray[numpy.floating[Any]]
 
 

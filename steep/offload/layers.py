@@ -13,6 +13,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
+from .link import has_streams
+
 # What the host's loaders note on a layer about its place in the main model.
 _LOAD_MARKS = ("_v", "_pin", "_prefetch", "comfy_patched_weights", "prev_comfy_cast_weights")
 
@@ -120,7 +122,7 @@ class Residence:
 
 def working_on(device: torch.device) -> AbstractContextManager[Any]:
     """Custom kernels launch on the current device, whatever their tensors say."""
-    return torch.cuda.device(device) if device.type == "cuda" and torch.cuda.is_available() else nullcontext()
+    return torch.cuda.device(device) if has_streams(device) else nullcontext()
 
 
 def _shell(layer: nn.Module) -> nn.Module:

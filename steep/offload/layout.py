@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ..conds import Cond
 from ..families import FAMILIES, Family, describe, family_of
 from .devices import CPU, device_name, named_device, other_gpus_with_room
 from .estimate import Workload, matmul_rate, time_change
@@ -126,8 +127,8 @@ class _Decider:
         )
 
 
-def tokens_in(noise: torch.Tensor, conds: dict[str, Any]) -> tuple[int, int]:
-    lengths = [cond["cross_attn"].shape[1] for side in conds.values() for cond in side if "cross_attn" in cond]
+def tokens_in(noise: torch.Tensor, conds: list[Cond]) -> tuple[int, int]:
+    lengths = [cond["cross_attn"].shape[1] for cond in conds if "cross_attn" in cond]
     return math.prod(noise.shape[2:]) // 4, max(lengths, default=TYPICAL_TOKENS[1])
 
 

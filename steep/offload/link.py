@@ -29,15 +29,15 @@ class Link:
 
     def mark(self, device: torch.device) -> Mark:
         """Now, in the device's own queue."""
-        return torch.cuda.current_stream(device).record_event() if _has_streams(device) else None
+        return torch.cuda.current_stream(device).record_event() if has_streams(device) else None
 
     def send(self, tensor: Tensor, target: torch.device, ready: Mark = None) -> Parcel:
         """`ready` lets the copy start at an earlier point than the end of the source's queue."""
         self.bytes_sent += tensor.nbytes
         source = tensor.device
-        if not _has_streams(source):
+        if not has_streams(source):
             return (
-                self._upload(Parcel(tensor.pin_memory()), target) if _has_streams(target) else Parcel(tensor.to(target))
+                self._upload(Parcel(tensor.pin_memory()), target) if has_streams(target) else Parcel(tensor.to(target))
             )
         outward = self._lane(source, "out")
         outward.wait_event(ready or self.mark(source))
@@ -48,14 +48,14 @@ class Link:
                     return Parcel(tensor.to(target, non_blocking=True), inward.record_event())
             pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
             staged = Parcel(pinned.copy_(tensor, non_blocking=True), outward.record_event())
-        return self._upload(staged, target) if _has_streams(target) else staged
+        return self._upload(staged, target) if has_streams(target) else staged
 
     def receive(self, parcel: Parcel) -> Tensor:
         """A GPU's queue waits for the copy. The host waits only if the CPU is the one to use it."""
         if parcel.arrival is not None:
             device = parcel.tensor.device
             before = Stamp(device)
-            if _has_streams(device):
+            if has_streams(device):
                 torch.cuda.current_stream(device).wait_event(parcel.arrival)
                 parcel.tensor.record_stream(torch.cuda.current_stream(device))
             else:
@@ -97,9 +97,9 @@ def link_speed(source: torch.device, target: torch.device) -> float:
     return 2 * load.nbytes / min(round_trip() for _ in range(4))
 
 
-def _has_streams(device: torch.device) -> bool:
+def has_streams(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_available()
 
 
 def _are_peers(source: torch.device, target: torch.device) -> bool:
-    return _has_streams(target) and source != target and torch.cuda.can_device_access_peer(source.index, target.index)
+    return has_streams(target) and source != target and torch.cuda.can_device_access_peer(source.index, target.index)

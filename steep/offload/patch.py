@@ -48,7 +48,7 @@ class Offload:
     @contextmanager
     def __call__(self, run: Run) -> Iterator[None]:
         # Decided anew: later nodes may have reloaded the model or moved it, and only now is the size known.
-        decision = decide(run.patcher, self.requests, tokens_in(run.noise, run.guider.conds))
+        decision = decide(run.patcher, self.requests, tokens_in(run.noise, run.conds()))
         run.record.notes += decision.notes
         run.record.warnings += decision.warnings
         self._arrange(run.patcher, decision)
@@ -109,8 +109,9 @@ class Offload:
 
         with ExitStack() as stack:
             stack.enter_context(places.loaded(run.patcher))
+            by_path = stand_ins(run.patcher)
             for path in decision.modulation_paths:
-                stack.enter_context(overriding(stand_ins(run.patcher)[path], partial(modulate, path)))
+                stack.enter_context(overriding(by_path[path], partial(modulate, path)))
             if decision.text_device:
                 values = server.values if decision.modulation_paths else None
                 transformer, devices = run.patcher.get_model_object("diffusion_model"), (main, decision.text_device)

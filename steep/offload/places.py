@@ -17,7 +17,8 @@ class Places:
 
     def __init__(self, patcher: ModelPatcher, layout: Layout) -> None:
         self.layout = layout
-        self.layers = {path: stand_ins(patcher)[path].layer for path in layout}
+        by_path = stand_ins(patcher)
+        self.layers = {path: by_path[path].layer for path in layout}
         self.residences: dict[torch.device, Residence] = {}
         self.patcher: ModelPatcher | None = None  # during a run
 
@@ -34,15 +35,15 @@ class Places:
                 layers = {path: layer for path, layer in self.layers.items() if self.layout[path] == device}
                 self.residences[device] = Residence(patcher, layers, device)
             self.residences[device].load(patcher)
-        self.patcher = patcher
+        self.patcher, by_path = patcher, stand_ins(patcher)
         try:
             for residence in self.residences.values():
                 for path, layer in residence.layers.items():
-                    stand_ins(patcher)[path].source = layer
+                    by_path[path].source = layer
             yield
         finally:
             self.patcher = None
-            for stand_in in stand_ins(patcher).values():
+            for stand_in in by_path.values():
                 stand_in.source = stand_in.layer
 
     def unload(self) -> None:

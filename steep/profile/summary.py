@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..forecast.plan import DEFAULT_FULL_STEPS
 from .parts import KINDS, STREAMS
 
 Cells = Mapping[tuple[str, str], float]
-DEFAULT_FULL_STEPS = 10
 
 
 def summarise(seconds: Cells, weight_bytes: Cells, step_seconds: float, steps: int) -> dict[str, Any]:

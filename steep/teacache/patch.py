@@ -68,7 +68,7 @@ def _supported_family(patcher: ModelPatcher) -> Family:
 
 
 def _choose_polynomial(run: Run, family: Family, given: Polynomial | None) -> Polynomial:
-    has_references = any(cond.get("reference_latents") for conds in run.guider.conds.values() for cond in conds)
+    has_references = any(cond.get("reference_latents") for cond in run.conds())
     if given is None:
         name = family.auto_preset(run.patcher.get_model_object("diffusion_model"), has_references)
         if name is None:
@@ -110,9 +110,7 @@ class _Cache:
     def evaluate(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
         self.asked.clear()
         denoised = executor(*args, **kwargs)
-        held = [tensor for each in self.histories.values() for tensor in (each.modulated, each.residual)]
-        held_bytes = sum(tensor.nbytes for tensor in held if tensor is not None)
-        self.run.record.cache_bytes = max(self.run.record.cache_bytes, held_bytes)
+        self.run.record.held(tensor for each in self.histories.values() for tensor in (each.modulated, each.residual))
         # A cond that sat an evaluation out has a stale history.
         self.histories = {key: each for key, each in self.histories.items() if key[1] <= self.asked[key[0]]}
         return denoised
@@ -137,7 +135,7 @@ class _Cache:
 
     def _histories(self, x: Tensor, options: dict[str, Any]) -> list[_History]:
         histories = []
-        conds = {cond["uuid"]: cond for side in self.run.guider.conds.values() for cond in side or ()}
+        conds = {cond["uuid"]: cond for cond in self.run.conds()}
         with self.run.lock:
             for uuid, side in zip(options["uuids"], options["cond_or_uncond"], strict=True):
                 cond = (uuid, side, window_of(options), len(x) // len(options["uuids"]), x.shape[1:])
